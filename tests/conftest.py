@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from json import loads
 from pathlib import Path
@@ -46,13 +43,3 @@ def cli(capsys):
         return Run(stop.value.code, *capsys.readouterr())
 
     return run
-
-
-@pytest.fixture(scope="session")
-def host_profile(tmp_path_factory):
-    """The path of a real `calibrate --quick` of this machine's CPU."""
-    folder = tmp_path_factory.mktemp("host")
-    command = "-m", "gpubench", "calibrate", "--quick", "--device", "cpu", "-o", folder / "cpu.json"
-    state = {"XDG_STATE_HOME": str(folder)}
-    subprocess.run([sys.executable, *command], env=os.environ | state, check=True)
-    return folder / "cpu.json"

@@ -37,6 +37,8 @@ def inputs(result: Estimate, origins: dict[str, str]) -> list[Input]:
         Input("memory_gib", target.vram_gb, sources["memory"]),
         Input("fp32_tflops", target.hardware.fp32 / 1e12, sources["arithmetic"]),
     ]
+    if target.one_stream_share < 1 and not run.engine.best_case:
+        listed.insert(1, Input(registry.ONE_STREAM_SHARE, target.one_stream_share, "measured"))
     if not run.on_cpu:
         listed.append(Input("clock_mhz", target.hardware.clock / 1e6, sources["clock"]))
     if fit := result.coverage:

@@ -45,6 +45,7 @@ class Hardware(NamedTuple):
     threads: float = 1.0
     numa_nodes: float = 1.0
     """A CPU's. A GPU counts as one of each."""
+    unpack_overlap: float = STEADY
 
 
 class _Matrices(NamedTuple):
@@ -102,7 +103,7 @@ def _arithmetic(each: _Matrices, work: Work, device: Hardware, engine: Constants
     few = (each.tokens - 1) / (1 + (each.tokens - 1) / FEW_TOKENS)
     multiplying = further * _seconds_per_flop(each, device, engine)
     multiplying += cycle_s * few * engine.few_tokens_cycles
-    one_token = _overlapped(each.reading_s, unpacking + padding, STEADY)
+    one_token = _overlapped(each.reading_s, unpacking + padding, device.unpack_overlap)
     return _overlapped(one_token, multiplying, BURSTY) - each.reading_s
 
 

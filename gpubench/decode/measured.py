@@ -35,7 +35,13 @@ def measured_target(profile: Profile, card: Card | None) -> DecodeTarget:
         attempt = profile.row(registry.READ.name())
         cause = profile.error or (attempt and attempt.reason) or "measure the device again"
         raise InputError(f"the profile of {device.name} has no usable read bandwidth: {cause}")
-    return _from_measurements(profile, card, read.gb_s)
+    share = read.params.get(registry.ONE_STREAM_SHARE, 1)
+    if isinstance(share, str) or not 1e-3 <= share <= 1:
+        raise InputError(
+            f"the profile of {device.name} has an impossible `{registry.ONE_STREAM_SHARE}` "
+            f"({share!r}); measure the device again"
+        )
+    return replace(_from_measurements(profile, card, read.gb_s), one_stream_share=share)
 
 
 def _from_figures(device: Device) -> DecodeTarget:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gpubench.decode.costs import Hardware, step_terms
+from gpubench.decode.costs import STEADY, Hardware, step_terms
 from gpubench.decode.curves import interpolate
 from gpubench.decode.ideal import Prices
 from gpubench.decode.typical import TYPICAL, with_threads
@@ -26,6 +26,9 @@ _VENDOR_BACKENDS = {
 }
 _WIDE = 1.5
 """Bytes a weight, between 8-bit and 16-bit formats."""
+_UNPACK_OVERLAP = {0.75: 1.0, 1.0: STEADY}
+"""By `one_stream_share`. A core that can't keep enough loads in flight has none to spare while it
+unpacks: on two cores of a Xeon, with a share of 0.7, llama.cpp takes the sum of both times."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,9 @@ class DecodeTarget:
     """`Hardware.weights_time` and `experts_time`, by the bytes of a weight."""
     own_flops: tuple[float, float] | None = None
     """What gpubench's own matmuls reach, on 16-bit weights and on quantised ones."""
+    one_stream_share: float = 1
+    """Of a CPU's read. Our kernels keep several streams in flight on a core, and engines one, which
+    makes a difference where there are too few cores to fill the memory's channels."""
 
     @cached_property
     def prices(self) -> Prices | None:
@@ -82,7 +88,12 @@ class DecodeTarget:
             hardware = hardware._replace(experts_time=experts_time)
         if not engine.narrow_matmuls:
             hardware = hardware._replace(fp8=1, fp4=1)
-        if engine.best_case and self.own_flops:
+        if not engine.best_case:
+            hardware = hardware._replace(
+                read=hardware.read * self.one_stream_share,
+                unpack_overlap=interpolate(_UNPACK_OVERLAP, self.one_stream_share),
+            )
+        elif self.own_flops:
             wide, quantised = self.own_flops
             hardware = hardware._replace(tensor=quantised if (expert or dense) < _WIDE else wide)
         return hardware

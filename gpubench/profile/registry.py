@@ -143,6 +143,9 @@ REPLAY = Metric("replay/{model}/{format}", Unit.GB_S, Role.TOKEN, method=2)
 SOAK_READ = Metric("soak/read/{window}", Unit.GB_S, Role.SOAK)
 SOAK_FP32 = Metric("soak/fp32/{window}", Unit.TFLOPS, Role.SOAK)
 
+ONE_STREAM_SHARE = "one_stream_share"
+"""In the `params` of a CPU's `READ`: how much of that speed one plain stream a thread reaches."""
+
 REFERENCE_MOE = {"model": "qwen3-30b-a3b", "format": "int4"}
 """The fields of the gather and MoE measurements that stand for all in a profile's summary."""
 HEADLINE_MOE = replace(MOE_ROUTED, pattern=MOE_ROUTED.name(**REFERENCE_MOE), tolerance=1)

@@ -99,6 +99,35 @@ def test_no_engine_beats_our_own_kernels(device, engine, speeds, data):
     assert real.tok_s <= ideal.tok_s * (1 + 1e-9)
 
 
+def with_one_stream_share(share):
+    source = measured("cpu")
+    read, *others = source.measurements
+    read = replace(read, params={"one_stream_share": share})
+    return replace(source, measurements=(read, *others))
+
+
+@settings(deadline=None, max_examples=40)
+@given(st.floats(0.2, 0.95), st.floats(0.01, 0.05), st.data())
+def test_one_stream_a_thread_limits_engines_and_not_our_kernels(share, more, data):
+    run = runs(data.draw)
+    sources = [with_one_stream_share(each) for each in (share, share + more)]
+    assert result(sources[0], **run).tok_s <= result(sources[1], **run).tok_s
+    ideal = [result(each, engine="ideal", **run).tok_s for each in (sources[0], measured("cpu"))]
+    assert ideal[0] == ideal[1]
+
+
+def test_a_prediction_names_the_share_of_one_stream():
+    found = gpubench.predict("qwen3-8b", quant="bf16", profile=with_one_stream_share(0.5))
+    assert {each.name: each.value for each in found.inputs}["one_stream_share"] == 0.5
+    assert 0.3 < found.efficiency < 0.5
+
+
+@pytest.mark.parametrize("share", [0, -1, 1.5, "most"])
+def test_an_impossible_share_of_one_stream_is_refused(share):
+    with pytest.raises(gpubench.InputError, match="impossible `one_stream_share`"):
+        result(with_one_stream_share(share))
+
+
 def test_factors_say_what_moved_and_by_how_much():
     found = gpubench.factors(profile=measured("listed", read=0.8, PCIe=0.25))
     changes = {change.name: change.speed for change in found.rows[0].changes}

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from gpubench.backends import discovery
 from gpubench.backends.contract import BUDGETS, TimeBudget
 from gpubench.backends.process import ChildError, ChildHung
 from gpubench.measure import run
 from gpubench.measure.run import measure_device
 from gpubench.profile import registry
-from tests.measure.conftest import retune
+from tests.measure.conftest import InProcess, retune
 
 VERIFY_ROWS = [
     *("memory/read", "fma/fp32", "mma/bf16"),
@@ -24,6 +25,14 @@ VERIFY_ROWS = [
 
 def failed(profile):
     return {row.name: row for row in profile.measurements if row.status == "failed"}
+
+
+def test_only_a_cpu_records_the_share_of_one_stream(simulate, monkeypatch):
+    monkeypatch.setattr("gpubench.backends.cpu.MAX_BYTES", 60_000_000)
+    monkeypatch.setattr(run, "Child", InProcess)
+    cpu, gpu = (measure_device(each, "verify") for each in (discovery.host(), simulate()))
+    assert 0 < cpu.row("memory/read").params["one_stream_share"] <= 1
+    assert "one_stream_share" not in gpu.row("memory/read").params
 
 
 def test_verify_plan_and_progress(simulate):

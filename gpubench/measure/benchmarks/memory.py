@@ -18,6 +18,8 @@ METRICS: dict[Kind, registry.Metric] = {
 PAGE_BYTES = 4096
 # Where memory comes in blocks, launches take turns on several arrays, two to a block.
 BLOCK_SHARE = 0.499
+ONE_STREAM = "fixed"
+"""The CPU read's shape in which each thread goes straight through its part, with no prefetching."""
 
 
 def stream(kind: Kind) -> Benchmark:
@@ -28,7 +30,12 @@ def stream(kind: Kind) -> Benchmark:
         size = max(1, min(total, int(BLOCK_SHARE * rig.block_bytes)) // PAGE_BYTES) * PAGE_BYTES
         uses = max(1, min(round(total / size), rig.capacity(size) // arrays))
         op = Stream(kind, size)
-        return tuned(rig, [stage(rig, op, uses)], seconds, op)
+        staged = stage(rig, op, uses)
+        ready = tuned(rig, [staged], seconds, op)
+        if plain_s := staged.trial_s.get(ONE_STREAM):
+            share = min(staged.trial_s.values()) / plain_s
+            ready.params[registry.ONE_STREAM_SHARE] = float(f"{share:.2g}")
+        return ready
 
     is_read = kind == "read"
     return Benchmark(METRICS[kind].name(), prepare, weight=8 if is_read else 4, quick=is_read)
