@@ -1,7 +1,8 @@
 """What a fit's scales do to one step.
 
 Each term has a scale. Each weight format that the runs used has a further one, on its share of the
-matmuls, and so has each kind of recurrent state. These are the variants of a term.
+matmuls, and so have each kind of recurrent state and each half of attention's work. These are the
+variants of a term.
 """
 
 import math
@@ -22,6 +23,9 @@ Shares: TypeAlias = dict[str, float]
 PREFILL = "prefill"
 """A prompt's time is fitted as this one term."""
 STATES = MAMBA, DELTA_NET = "mamba", "delta_net"
+KV_READS, KV_HEADS = "kv_reads", "kv_heads"
+"""Attention's time for each byte of the cache, and for each head that uses it. Two cores of a Xeon
+take three times as long for a head with a KV head to itself as for one of eight that share it."""
 MAJOR_SHARE = 0.2
 """Assumed: a variant with less of a run's work than this can't be timed by it."""
 MOST_OVER_TENSOR = 4
@@ -88,6 +92,8 @@ def variant_shares(step: StepCounts, term: str) -> Shares:
     """How a term's time divides among its variants. Empty if it has none, or they weren't kept."""
     if term == "state" and step.state_bytes:
         return {MAMBA if step.mamba_bytes else DELTA_NET: 1}
+    if term == "kv":  # In a 16-bit cache, each head does one FLOP for each byte.
+        return _shares({KV_READS: step.kv_bytes, KV_HEADS: step.attention_flops})
     by_term = {"weights": step.dense_formats, "experts": step.expert_formats}
     by_term |= {"arithmetic": step.format_flops, PREFILL: step.format_flops}
     return _shares(by_term.get(term, {}))

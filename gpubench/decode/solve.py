@@ -32,6 +32,8 @@ class Prior(NamedTuple):
     """Of a factor on every term."""
     formats: float
     """Of one weight format's factor against the others'."""
+    attention: float = 0
+    """The same for attention's reads and heads, which only calibration's models tell apart."""
 
 
 # Round figures, chosen by leaving models out of the published decode speeds (docs/fitting.md).
@@ -54,6 +56,7 @@ CALIBRATED = Prior(
     {"weights": 0.1, "experts": 0.4, "arithmetic": 0.6, "launches": 1.0, "kv": 1.0, "state": 1.0},
     shared=0.3,
     formats=0.6,
+    attention=1.5,
 )
 PREFILL = Prior({scales.PREFILL: 0.7}, shared=0, formats=0.3)
 USUAL_MISS, SHARE_OF_MISS = 0.3, 0.5
@@ -69,6 +72,8 @@ NOISE_OF_SPREAD = 0.2
 TAIL = 2
 """Student's degrees of freedom: a model that is far from all the others loses its pull."""
 FEWEST_TO_OUTVOTE = 3
+USUAL_GROUP = 4
+"""Heads to a KV head. The scale of `kv` itself is about that of such a model."""
 ITERATIONS, LONGEST_MOVE = 30, 0.5
 
 
@@ -104,7 +109,12 @@ def _variants(runs: Sequence[EngineRun], prior: Prior) -> list[tuple[Counter[str
         scales.scale_name(term, name) for run in runs for name in scales.major_formats(run.step)
     )
     states = Counter(name for run in runs for name in scales.variant_shares(run.step, "state"))
-    sets = (formats, prior.formats), (states, prior.terms.get("state", 0))
+    halves = Counter({scales.KV_READS: 1, scales.KV_HEADS: USUAL_GROUP})
+    sets = [
+        (formats, prior.formats),
+        (states, prior.terms.get("state", 0)),
+        (halves, prior.attention),
+    ]
     return [(counts, spread) for counts, spread in sets if len(counts) > 1 and spread]
 
 

@@ -49,14 +49,12 @@ def experts(layers: int, width: int = 1024, top_k: int = 8) -> ConfigJson:
     }
 
 
-def attention(layers: int, vocabulary: int) -> ConfigJson:
-    """Many heads. Its weights are mostly the output head, which filling a context doesn't run."""
-    return dense(layers, hidden=1024) | {
+def attention(group: int, hidden: int) -> ConfigJson:
+    """Many heads, `group` of them to a KV head, beside few weights."""
+    return dense(16, hidden) | {
         "intermediate_size": 256,
         "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": vocabulary,
-        "tie_word_embeddings": True,
+        "num_key_value_heads": 32 // group,
     }
 
 

@@ -3,7 +3,7 @@
 import shlex
 
 from gpubench.api.predict import Prediction
-from gpubench.decode.scales import DELTA_NET, KIN, MAMBA, PREFILL
+from gpubench.decode.scales import DELTA_NET, KIN, KV_HEADS, KV_READS, MAMBA, PREFILL
 from gpubench.render.diagnosis import diagnosis_text
 from gpubench.render.output import printable, text_table
 from gpubench.render.speeds import basis, speed
@@ -32,13 +32,18 @@ _INPUT_LABELS = {
     "pcie_gb_s": "PCIe bandwidth, GB/s",
     "disk_gb_s": "disk bandwidth, GB/s",
 }
-_STATE_LABELS = {MAMBA: "Mamba state", DELTA_NET: "delta-net state"}
+_VARIANT_LABELS = {
+    MAMBA: "Mamba state",
+    DELTA_NET: "delta-net state",
+    KV_READS: "attention's reads",
+    KV_HEADS: "attention's arithmetic",
+}
 
 
 def scale_label(name: str) -> str:
     """What a fit's scale multiplies."""
-    if name in KIN or name in _STATE_LABELS:
-        return f"{_STATE_LABELS.get(name, f'{name} matmuls')}, on top of that"
+    if name in KIN or name in _VARIANT_LABELS:
+        return f"{_VARIANT_LABELS.get(name, f'{name} matmuls')}, on top of that"
     if name.startswith(f"{PREFILL}_"):
         return f"prefill in {name.removeprefix(f'{PREFILL}_')}, on top of that"
     return TERM_LABELS.get(name, name)

@@ -45,11 +45,14 @@ if calls > settings.get("after", 0) and settings.get("only", "").encode() in hea
 context = int(flags["-d"])
 time.sleep(context * settings.get("fill_s", 0))
 seconds = settings.get("step_s", 0) + size / settings.get("bytes_s", 2e10)
+seconds += context * settings.get("context_s", 0)
 for name, times in settings.get("slow", {}).items():
     seconds *= times if name.encode() in header else 1
 if settings.get("unsteady") and (folder / "calls.jsonl").read_text().count(f": {size}}}") % 2:
     seconds *= 3
-speed = 1 / (seconds + context * settings.get("context_s", 0))
+speed = 1 / seconds
+samples = [speed] * int(flags["-r"])
+samples[0] /= settings.get("stall", 1)
 record = {
     "build_commit": "abc1234",
     "build_number": settings.get("build", 7000),
@@ -66,6 +69,6 @@ record = {
     "n_gen": int(flags["-n"]),
     "n_depth": context,
     "avg_ts": speed,
-    "samples_ts": [speed] * int(flags["-r"]),
+    "samples_ts": samples,
 }
 print("a driver's greeting", json.dumps(record), sep="\n")

@@ -100,6 +100,11 @@ def test_a_fault_is_explained(fake, fault, message):
         time_step(fake.open(fault=fault))
 
 
+def test_a_stall_counts_for_as_long_as_it_lasts(fake):
+    timing = time_step(fake.open(stall=10))
+    assert timing.tok_s == pytest.approx(max(timing.samples) * 3 / (10 + 1 + 1))
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():

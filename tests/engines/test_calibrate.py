@@ -44,6 +44,16 @@ def test_predictions_follow_the_engine_in_each_format(cli, fake, tmp_path):
     assert {(run.build.number, run.build.backend) for run in fit.runs} == {(7000, "cpu")}
 
 
+@pytest.mark.parametrize(("slow", "wanted"), [({}, (2, 3)), ({"GQA2": 2}, (8 / 3, 3))])
+def test_attention_follows_the_heads_and_the_cache(cli, fake, slow, wanted):
+    """Against the GQA8 test model, Llama has 2 times the heads and 4 times the cache, and Qwen has
+    3 times both. If GQA2 takes twice its time, a third of that is for the cache."""
+    assert cli(*ENGINE, fake.behaving(context_s=1e-4, slow=slow)).code == 0
+    for model, times in zip(("llama-3.1-8b", "qwen3-30b-a3b"), wanted, strict=True):
+        attention_s = gpubench.predict(model, quant="Q8_0", context=4096).time_ms["kv"] / 1e3
+        assert attention_s == pytest.approx(times * 4096 * 1e-4, rel=0.1)
+
+
 def test_a_build_replaces_its_own_runs_and_sets_another_builds_aside(cli, fake, measured):
     gpubench.calibrate(device="cpu")
     first = cli(*ENGINE, fake.behaving(), "--json").json

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("small")
 PLAN, CACHE = Plan(3600, 2, ("Q4_0",)), 10**6
 NAMES = [
     *("dense-Q4_0", "kernels", "experts-Q4_K", "experts-MXFP4", "delta-net", "mamba"),
-    *("attention", "attention-deep", "prefill"),
+    *("attention-GQA2", "attention-GQA8", "prefill"),
 ]
 
 
@@ -30,7 +30,9 @@ def test_every_round_runs_every_test(fake):
         assert test.model.bytes_per_token() >= 5 * CACHE
         assert (len(test.rounds), test.spread) == (2, 0)
     assert (tests["prefill"].phase, tests["prefill"].prompt) == ("prefill", 512)
-    assert tests["attention-deep"].context > tests["attention"].context == 0
+    for deep in tests["attention-GQA2"], tests["attention-GQA8"]:
+        assert deep.context > 10 * deep.tokens
+        assert (deep.context + deep.tokens) % 256 == 0
     assert tests["mamba"].model.state_bytes
     assert tests["experts-Q4_K"].model.is_moe
 

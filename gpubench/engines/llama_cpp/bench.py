@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import harmonic_mean
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -69,6 +70,11 @@ class Timing:
     untimed_s: float
     """The rest of the process's life: starting, loading, warming up and filling the context."""
     build: Build
+
+    @property
+    def tok_s(self) -> float:
+        """All tokens over all their time. llama-bench's own mean of speeds hides short stalls."""
+        return harmonic_mean(self.samples)
 
 
 class _Reply(Struct, kw_only=True):

@@ -9,9 +9,9 @@ from gpubench.engines.llama_cpp.scale import ScaleModel, scale_model
 from gpubench.engines.llama_cpp.suite import (
     DISK_BYTES,
     HUNG_S,
-    MAX_TOKENS,
     UNKNOWN_CACHE_BYTES,
     time_step,
+    tokens_in,
 )
 from gpubench.engines.results.run import Run
 from gpubench.errors import InputError
@@ -93,7 +93,7 @@ def replay_model(
     with bench.written(scale.model) as file:
         report(1, 3, "trying it")
         tried = bench.time(*file, tokens=2, timeout_s=2 * HUNG_S)
-        tokens = min(max(int(timed_s / REPETITIONS * tried.run.tok_s), 2), MAX_TOKENS)
+        tokens = tokens_in(timed_s / REPETITIONS, tried.tok_s)
         # Some builds fill the context again for each repetition.
         limit_s = 2 * HUNG_S + 4 * timed_s + (2 * REPETITIONS * fill_s if context else 0)
         deadline = time.monotonic() + limit_s
@@ -104,7 +104,7 @@ def replay_model(
         report(2, 3, "timing it")
 
         def token_times(depth: int) -> list[float]:
-            filling = int(timed_s * tried.run.tok_s / tokens)
+            filling = int(timed_s * tried.tok_s / tokens)
             timing = bench.time(
                 *file,
                 tokens=tokens,

@@ -26,9 +26,15 @@ DISK_BYTES = 4 * 10**9
 UNKNOWN_CACHE_BYTES = 64 * 10**6
 PROBE_READ, CPU_READ, GPU_READ = 100 * 10**6, 500 * 10**6, 1800 * 10**6
 """What a token reads: in the first try of the speed, and where there is time enough."""
-MAX_LAYERS, MAX_VOCABULARY = 128, 1 << 19
-MAX_TOKENS, MAX_PROMPT, MAX_CONTEXT = 128, 512, 16384
+MAX_LAYERS = 128
+FEWEST_TOKENS, MAX_TOKENS, MAX_PROMPT, MAX_CONTEXT = 2, 128, 512, 16384
+GROUPS = (2, 8)
+"""Heads to a KV head, in the two attention tests. They tell the cache's cost from the heads'."""
+KV_PAGE = 256
+"""A CPU's threads share whole pages of the cache evenly, so a part-full one leaves some idle."""
 MAX_TIMED_S = 2.0
+TIMED_SHARE = 0.3
+"""Of a run's time, for one repetition. Writing and loading the model take much of the rest."""
 HUNG_S = 90.0
 """Vulkan compiles its shaders in the first run, which has taken over 30 s."""
 OUTLIER = 1.7
@@ -90,6 +96,10 @@ def _typical(speeds: Sequence[float]) -> float:
     return geometric_mean(speed for speed in speeds if 1 / OUTLIER < speed / middle < OUTLIER)
 
 
+def tokens_in(seconds: float, tok_s: float) -> int:
+    return min(max(int(seconds * tok_s), FEWEST_TOKENS), MAX_TOKENS)
+
+
 def uniform_model(name: str, config: shapes.ConfigJson, type: str) -> Model:
     """With every matrix in one format, as no real quantisation has."""
     layout = shapes.model_of(config).layout.stored_as(lambda *_: FORMATS[type])
@@ -124,11 +134,11 @@ class _Test:
         """Some builds fill the context again for each one."""
         if self.context or not self.timings:
             return 1
-        speed = median(timing.run.tok_s for timing in self.timings)
+        speed = median(timing.tok_s for timing in self.timings)
         return max(int(timed_s * speed / (self.tokens + self.prompt)), 1)
 
     def result(self) -> EngineTest:
-        speeds = tuple(timing.run.tok_s for timing in self.timings)
+        speeds = tuple(timing.tok_s for timing in self.timings)
         run = replace(self.timings[0].run, tok_s=_typical(speeds), quant=self.model.quant)
         return EngineTest(
             name=self.name,
@@ -180,13 +190,13 @@ class _Suite:
         """Size the work from a first try, in Q4_0, which llama.cpp repacks as it loads."""
         probe = _Test("Q4_0", _sized("dense-Q4_0", shapes.dense, "Q4_0", PROBE_READ), tokens=4)
         tried, size = self.time(probe), probe.model.bytes_per_token()
-        token_s = 1 / tried.run.tok_s / size  # These two are for each byte.
+        token_s = 1 / tried.tok_s / size  # These two are for each byte.
         setup_s = max(tried.untimed_s - start_s, 0) / size + token_s
-        # A run's share of the time. Filling the context and the prompt take about three more.
-        slot_s = self.usable_s() / self.plan.rounds / (self.per_round + 3)
+        # A run's share of the time. Filling the contexts and the prompt take about four more.
+        slot_s = self.usable_s() / self.plan.rounds / (self.per_round + 4)
 
-        def affordable(seconds: float) -> float:
-            return max(seconds - start_s, 0) / (setup_s + 4 * token_s)
+        def affordable(seconds: float) -> float:  # The slowest formats take twice Q4_0's time.
+            return max(seconds - start_s, 0) / (setup_s + 2 * FEWEST_TOKENS * token_s)
 
         uncached = LEAST_CACHES * self.cache_bytes
         wanted = min(GPU_READ if self.bench.on_gpu else CPU_READ, affordable(0.7 * slot_s))
@@ -196,7 +206,7 @@ class _Suite:
         read = int(min(read, room / 2.2))  # An MoE's file is twice what a token reads.
         if read < uncached / 2:
             self.notes.append(cached_note(read, self.cache_bytes))
-        tokens = min(max(int(0.3 * slot_s / (read * token_s)), 4), MAX_TOKENS)
+        tokens = tokens_in(TIMED_SHARE * slot_s, 1 / (read * token_s))
         coarse = partial(shapes.experts, width=2048, top_k=4)
         decoding = [
             *(_sized(f"dense-{type}", shapes.dense, type, read) for type in self.plan.formats),
@@ -207,36 +217,39 @@ class _Suite:
             _sized("mamba", shapes.mamba, "Q8_0", read, step=4),
         ]
         self.tests = [_Test(model.name, model, tokens) for model in decoding]
-        for add in (self.add_attention, self.add_prefill):
+        attending: list[Callable[[int, float], None]] = [
+            partial(self.add_attention, group) for group in GROUPS
+        ]
+        for add in (*attending, self.add_prefill):
             try:
-                add(read, tokens, slot_s)
+                add(read, slot_s)
             except MeasurementError as error:
                 self.failures.append(str(error))
 
-    def add_attention(self, read: int, tokens: int, slot_s: float) -> None:
-        """One model with an empty context and with a full one: the difference is attention."""
-        head_bytes = min(read, LEAST_CACHES * self.cache_bytes)
-        vocabulary = min(head_bytes // FORMATS["Q8_0"].size(1024), MAX_VOCABULARY) // 256 * 256
-        shape = shapes.attention(16 if self.bench.on_gpu else 4, max(vocabulary, 256))
-        model = uniform_model("attention", shape, "Q8_0")
-        wanted = min(2 * read // model.kv_cache_bytes(1) // 256 * 256, MAX_CONTEXT)
+    def add_attention(self, group: int, read: int, slot_s: float) -> None:
+        """On a CPU the layers are narrow, since their matmuls limit the context that is filled."""
+        shape = shapes.attention(group, hidden=1024 if self.bench.on_gpu else 256)
+        model = uniform_model(f"attention-GQA{group}", shape, "Q8_0")
+        wanted = min(max(2 * read // model.kv_cache_bytes(1), KV_PAGE), MAX_CONTEXT)
         with self.bench.written(model) as file:
             load_s = self.bench.time(*file, tokens=1, timeout_s=self.timeout_s()).untimed_s
-            context = self.bench.deepest_context(
+            depth = self.bench.deepest_context(
                 *file,
                 wanted,
                 fill_s=3 * slot_s,
                 load_s=load_s,
                 deadline=time.monotonic() + self.timeout_s(),
             )
-        self.tests.append(_Test("attention", model, tokens))
-        self.tests.append(_Test("attention-deep", model, tokens, context=context))
+        if depth > KV_PAGE:
+            depth = round(depth / KV_PAGE) * KV_PAGE
+        tokens = min(depth // 16, MAX_TOKENS)  # Few enough to leave the context about as it is.
+        self.tests.append(_Test(model.name, model, tokens, context=depth - tokens))
 
-    def add_prefill(self, read: int, tokens: int, slot_s: float) -> None:
+    def add_prefill(self, read: int, slot_s: float) -> None:
         """Many layers, because llama.cpp runs the last one's FFN for one token only."""
         shape = partial(shapes.dense, hidden=2048 if self.bench.on_gpu else 1024)
         model = _sized("prefill", shape, "Q4_K", read if self.bench.on_gpu else min(read, 10**8))
-        speed = self.time(_Test("prefill", model, prompt=32)).run.tok_s
+        speed = self.time(_Test("prefill", model, prompt=32)).tok_s
         prompt = min(2 ** int(math.log2(max(speed * slot_s / 2, 32))), MAX_PROMPT)
         self.tests.append(_Test("prefill", model, prompt=prompt))
 
