@@ -74,8 +74,7 @@ def tune(rig: Rig, parts: Sequence[Staged], seconds: float, *, overlap: bool) ->
     """The fastest shape of each part, tried among the others and on data that is not cached."""
     chosen, uses, tuning = [0] * len(parts), len(parts[0].launches), rig.tuning
     for index, part in reversed(list(enumerate(parts))):
-        names = rig.device.shapes(part.launches[0])
-        count = len(names)
+        count = len(rig.device.shapes(part.launches[0]))
         if count == 0:
             raise Skipped(UNSUPPORTED)
         if count == 1:
@@ -96,7 +95,6 @@ def tune(rig: Rig, parts: Sequence[Staged], seconds: float, *, overlap: bool) ->
         if tuning.power_limited:  # the falling clock favours whichever shape ran first
             rounds = rounds[-max(2, len(rounds) // 2) :]
         best = [min(times) for times in zip(*rounds, strict=True)]
-        part.trial_s = dict(zip(names, best, strict=True))
         chosen[index] = min(range(count), key=lambda shape: best[shape] / part.work(shape))
     return chosen
 

@@ -1,8 +1,9 @@
 """Bandwidth: one pass over arrays far larger than the cache."""
 
+from statistics import median
 from typing import Literal, TypeAlias
 
-from gpubench.measure.harness import Benchmark, Ready, tuned
+from gpubench.measure.harness import Benchmark, Ready, make_ready, tuned
 from gpubench.measure.rig import Rig
 from gpubench.measure.staging import stage
 from gpubench.ops import Stream
@@ -20,6 +21,13 @@ PAGE_BYTES = 4096
 BLOCK_SHARE = 0.499
 ONE_STREAM = "fixed"
 """The CPU read's shape in which each thread goes straight through its part, with no prefetching."""
+PAIRS = 7
+
+
+def _share_of_speed(plain: Ready, fastest: Ready) -> float:
+    """Timed in pairs, so that drift cancels."""
+    share = median(fastest.run() / plain.run() for _ in range(PAIRS))
+    return float(f"{min(share, 1):.2g}")
 
 
 def stream(kind: Kind) -> Benchmark:
@@ -32,9 +40,9 @@ def stream(kind: Kind) -> Benchmark:
         op = Stream(kind, size)
         staged = stage(rig, op, uses)
         ready = tuned(rig, [staged], seconds, op)
-        if plain_s := staged.trial_s.get(ONE_STREAM):
-            share = min(staged.trial_s.values()) / plain_s
-            ready.params[registry.ONE_STREAM_SHARE] = float(f"{share:.2g}")
+        if ONE_STREAM in (shapes := rig.device.shapes(staged.launches[0])):
+            plain = make_ready(rig, [staged], [shapes.index(ONE_STREAM)])
+            ready.params[registry.ONE_STREAM_SHARE] = _share_of_speed(plain, ready)
         return ready
 
     is_read = kind == "read"

@@ -29,8 +29,6 @@ class Staged(ABC):
 
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
-        self.trial_s: dict[str, float] = {}
-        """Each shape's best time while it was tuned, by name."""
 
     def work(self, shape: int) -> int:
         """The size of one launch, where that differs between shapes."""
