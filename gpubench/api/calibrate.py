@@ -73,12 +73,14 @@ def _with_llama_cpp(
     handles = listing(bench.environment).devices if bench.on_gpu else [host()]
     handle = next((each for each in handles if each.device == found), None)
     profile = _beside_engine(keeper, found, handle, progress)
-    if profile.measurements:  # Whatever becomes of the engine, these are kept.
-        keeper.save(profile, trusted=not distrust(profile))
+    if profile.measurements:  # Kept at once, but the engine may yet show that they were disturbed.
+        keeper.save(profile, trusted=False)
     left = plan._replace(seconds=max(plan.seconds - (time.monotonic() - started), plan.seconds / 2))
     try:
         ran = calibrate_llama_cpp(profile, bench, left, progress)
     except MeasurementError as error:
+        if profile.measurements:
+            keeper.save(profile, trusted=not distrust(profile))
         raise _saved_despite(str(error), keeper) from error
     if ran.error:
         keeper.save(ran.profile, trusted=not (ran.distrust or distrust(profile)))

@@ -14,23 +14,26 @@ from gpubench.api import keeping
 from gpubench.api.fitted_runs import FittedRun, fitted_runs, set_aside
 from gpubench.api.targets import profile_target
 from gpubench.decode import adjust
-from gpubench.decode.diagnosis import Diagnosis, diagnose, worst
+from gpubench.decode.diagnosis import CHECKED, Diagnosis, diagnose, without, worst
 from gpubench.decode.rated import BANDWIDTH_LIMITS
 from gpubench.decode.scenario import Scenario
 from gpubench.decode.target import DecodeTarget
 from gpubench.engines import LLAMA_CPP
 from gpubench.engines.llama_cpp import suite
 from gpubench.engines.llama_cpp.bench import LlamaBench
+from gpubench.engines.llama_cpp.scale import LEAST_CACHES
 from gpubench.engines.llama_cpp.suite import EngineTest, SuiteResult
 from gpubench.engines.vllm_scale import write_vllm_tests
 from gpubench.measure.run import Progress
 from gpubench.profile import UNMEASURED, EngineFit, EngineRun, Profile
 
-# All three are assumed.
+# All four are assumed.
 JUDGED = ("dense-Q8_0", "dense-Q4_0", "dense-Q4_K")
 """The tests that are like the published results, so that their normal speed is known."""
 MOST_SPREAD = 0.7
 """Of the median test's rounds. A cloud machine's wander by about half of this."""
+MOST_OVER_READ = 1.25
+"""An engine that reads a CPU's memory this much faster than we did shows that we were disturbed."""
 USUAL_EFFICIENCY = 0.8
 """The share of an unknown device's bandwidth that its fastest dense test is taken to reach."""
 VLLM_FOLDER = "gpubench-vllm"
@@ -92,13 +95,15 @@ def _with_figures(profile: Profile, bench: LlamaBench, result: SuiteResult) -> P
 
 def _diagnosis(result: SuiteResult, target: DecodeTarget, backend: str) -> Diagnosis | None:
     return worst(
-        diagnose(test.model, target, _scenario(test, backend), test.tok_s, test.run)
+        without(
+            diagnose(test.model, target, _scenario(test, backend), test.tok_s, test.run), *CHECKED
+        )
         for test in result.tests
         if test.name in JUDGED
     )
 
 
-def _distrust(result: SuiteResult) -> str | None:
+def _unsteady(result: SuiteResult) -> str | None:
     spreads = [test.spread for test in result.tests if test.spread is not None]
     if spreads and median(spreads) > MOST_SPREAD:
         return (
@@ -106,6 +111,23 @@ def _distrust(result: SuiteResult) -> str | None:
             "Run `gpubench calibrate --engine llama.cpp` again when the machine is idle."
         )
     return None
+
+
+def _outran(result: SuiteResult, target: DecodeTarget) -> str | None:
+    """Not on a GPU, where our kernels may really be the slower ones."""
+    if not (target.is_host and target.source == "measured"):
+        return None
+    uncached = LEAST_CACHES / 2 * (target.as_device().cache_bytes or suite.UNKNOWN_CACHE_BYTES)
+    dense = (test for test in result.tests if test.name.startswith("dense-"))
+    sizes = ((test.tok_s, test.model.bytes_per_token()) for test in dense)
+    gb_s = max((tok_s * size / 1e9 for tok_s, size in sizes if size >= uncached), default=0)
+    if gb_s <= MOST_OVER_READ * target.rated_gb_s:
+        return None
+    return (
+        f"llama.cpp read memory at {gb_s:.1f} GB/s and the bandwidth test at only "
+        f"{target.rated_gb_s:.1f}, so that test was disturbed. When the machine is idle, run "
+        "`gpubench calibrate`, and then this command again."
+    )
 
 
 def _notes(profile: Profile, result: SuiteResult, backend: str) -> Iterator[str]:
@@ -152,7 +174,7 @@ def calibrate_llama_cpp(
         backend=backend,
         runs=fitted,
         diagnosis=None if unknown else _diagnosis(result, target, backend),
-        distrust=_distrust(result),
+        distrust=_unsteady(result) or _outran(result, target),
         notes=[*_notes(profile, result, backend), *set_aside(profile.fits, after.fits)],
         error=error,
     )

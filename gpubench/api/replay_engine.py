@@ -2,13 +2,11 @@
 
 from contextlib import suppress
 
-from msgspec import structs
-
 from gpubench import cards
 from gpubench.api.engine_device import describes, device_of
 from gpubench.api.replay_result import Replay
 from gpubench.api.targets import profile_target
-from gpubench.decode.diagnosis import UNSTEADY, Diagnosis, diagnose
+from gpubench.decode.diagnosis import CHECKED, UNSTEADY, Diagnosis, diagnose, without
 from gpubench.decode.estimator import estimate
 from gpubench.decode.rated import card_target
 from gpubench.decode.scenario import Scenario
@@ -54,8 +52,7 @@ def _expected(
     )
     diagnosis = diagnose(model, roomy, scenario, speed.tok_s, speed.run)
     # The scale model was sized to fit.
-    causes = [cause for cause in diagnosis.causes if cause.kind != "memory_full"]
-    return estimate(model, roomy, scenario).tok_s, structs.replace(diagnosis, causes=causes)
+    return estimate(model, roomy, scenario).tok_s, without(diagnosis, *CHECKED, "memory_full")
 
 
 def _notes(model: Model, speed: ScaledSpeed, memory: float | None) -> list[str]:

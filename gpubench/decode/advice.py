@@ -42,6 +42,10 @@ _ANY_ENGINE = {
         "Speculative decoding (a draft model or multi-token prediction) may have been on. "
         "Turn it off, or describe it with `predict --draft`."
     ),
+    "slow_profile": (
+        "The machine may have been busy when its profile was measured. Run `gpubench calibrate` "
+        "again when it is idle."
+    ),
     "faster_device": (
         "It may have run on a faster device than {device}, or on several. Check which ones the "
         "engine's log names."

@@ -28,6 +28,8 @@ UNSTEADY = 0.05
 NEARLY_FULL = 0.85
 MOST_FROM_DRAFTS = 5
 """Times faster that speculative decoding can be."""
+CHECKED = ("smaller_model", "faster_device")
+"""The causes that can't apply where gpubench wrote the model and checked the device."""
 
 
 class Cause(Struct, kw_only=True, frozen=True):
@@ -87,6 +89,11 @@ def diagnose(
             if kind in advice
         ],
     )
+
+
+def without(diagnosis: Diagnosis, *kinds: str) -> Diagnosis:
+    causes = [cause for cause in diagnosis.causes if cause.kind not in kinds]
+    return structs.replace(diagnosis, causes=causes)
 
 
 def worst(diagnoses: Iterable[Diagnosis]) -> Diagnosis | None:
@@ -180,6 +187,8 @@ def _why_fast(expected: Estimate, tok_s: float, run: Run | None) -> _Suspects:
     yield "smaller_model", _Odds.REMOTE if run and run.size_bytes else _Odds.POSSIBLE
     if (run is None or run.served) and not scenario.speculation and times < MOST_FROM_DRAFTS:
         yield "speculation", _Odds.POSSIBLE
+    if expected.target.source == "measured":
+        yield "slow_profile", _Odds.POSSIBLE
     yield "faster_device", _Odds.REMOTE if run and run.gpu else _Odds.POSSIBLE
 
 

@@ -10,8 +10,10 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 import gpubench
+from gpubench.api import keeping
 from gpubench.backends import discovery
 from gpubench.backends.contract import DeviceHandle, Survey
 from gpubench.engines.llama_cpp import suite
@@ -119,6 +121,25 @@ def test_unsteady_rounds_give_no_factors_and_leave_the_default(cli, fake, monkey
     assert result.out.startswith("This run gives no factors. llama.cpp's speed")
     assert "Roofline factors" not in result.out
     assert default_fits() == ()
+
+
+def test_an_engine_that_outruns_the_bandwidth_test_shows_that_it_was_disturbed(cli, fake):
+    read = gpubench.calibrate(device="cpu", quick=True).measured("memory/read").gb_s
+    default = store.last_profile_path()
+    good = structs.replace(store.load_profile(default), created="2020-01-01T00:00:00+00:00")
+    keeping.write(good, default)
+    result = cli(*ENGINE, fake.behaving(bytes_s=3e9 * read), "--json").json
+    assert f"the bandwidth test at only {read:.1f}" in result["distrust"]
+    assert result["factors"] == []
+    assert [cause["kind"] for cause in result["diagnosis"]["causes"]] == ["slow_profile"]
+    assert store.load_profile(default) == good
+    assert cli(*ENGINE, fake.behaving(bytes_s=1.1e9 * read), "--json").json["factors"]
+    assert store.load_profile(default).created != good.created
+
+
+def test_a_model_that_fits_the_cache_may_outrun_the_bandwidth_test(cli, fake, monkeypatch):
+    monkeypatch.setattr("gpubench.api.calibrate_engine.LEAST_CACHES", 10**4)
+    assert cli(*ENGINE, fake.behaving(bytes_s=1e11), "--json").json["factors"]
 
 
 def test_ctrl_c_stops_the_engine_and_leaves_no_file(fake, tmp_path):

@@ -114,6 +114,7 @@ def test_far_too_fast():
     assert kinds(2)[:2] == ["smaller_model", "speculation"]
     assert "speculation" not in kinds(3, speculation=Speculation(models.load("qwen3-4b"), 3, 0.7))
     assert not {"prefill", "batch_total", "speculation"} & set(kinds(2, {}))
+    assert "slow_profile" in kinds(3, target=HOST) and "slow_profile" not in kinds(3)
 
 
 def test_a_speed_past_the_rating_is_never_normal():
