@@ -7,8 +7,9 @@
     GPUBENCH_LLAMA_BENCH=path/to/llama-bench GPUBENCH_LLAMA_FOLDER=FOLDER \
         pytest -s tests/benchmarks/test_calibrated_engine.py
 
-It writes the other files into FOLDER (35 GB), with random weights, and needs 20 GB of memory.
+It writes the other files into FOLDER (about 40 GB), with random weights, and needs 20 GB of memory.
 Each run is one round, and is kept there: the last test scores all rounds of that llama-bench.
+`-k "limits or SmolLM2 or errors"` writes none of them, and scores the real model alone.
 """
 
 import hashlib
@@ -111,13 +112,13 @@ def predicted(case, profile):
     return gpubench.predict(case.path, profile=profile, context=case.context).tok_s
 
 
-def test_the_files_are_there():
-    for case in CASES:
-        if not case.path.exists():
-            assert case.model != REAL, f"convert {case.path}, as this file's docstring says"
-            model = models.load(case.model, quant=case.quant, gguf=True)
-            write_gguf(full_size(model).model, part := case.path.with_suffix(".part"))
-            part.rename(case.path)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_file_is_there(case):
+    if not case.path.exists():
+        assert case.model != REAL, f"convert {case.path}, as this file's docstring says"
+        model = models.load(case.model, quant=case.quant, gguf=True)
+        write_gguf(full_size(model).model, part := case.path.with_suffix(".part"))
+        part.rename(case.path)
     os.sync()  # Otherwise the write-back competes with the first timings.
 
 
@@ -159,7 +160,8 @@ def test_the_median_errors(rounds):
     drift is as large as the targets, so those apply to each file's mean over the rounds."""
     timings = [json.loads(line) for line in (rounds / "timings.jsonl").read_text().splitlines()]
     lines, errors = [], defaultdict(list)
-    for case in CASES:
+    timed = dict.fromkeys(Case(*each["case"]) for each in timings)
+    for case in timed:
         own = [each for each in timings if Case(*each["case"]) == case]
         speeds = [speed for each in own for speed in each["real"]]
         line = [str(case), f"{median(speeds):.3g}", f"{spread_of(speeds):.0%}"]
@@ -175,5 +177,7 @@ def test_the_median_errors(rounds):
     print("\n" + text_table(["file", "tok/s", "spread", "predict", "replay"], lines, "<>>>>"))
     for name, found in sorted(errors.items()):
         print(f"{name}: median {median(found):.1%}, worst {max(found):.1%}")
+    if missing := [str(case) for case in CASES if case not in timed]:
+        pytest.skip(f"the targets also need {', '.join(missing)}")
     assert median(errors["predict"]) <= MOST_PREDICT_ERROR
     assert median(errors["replay"]) <= MOST_REPLAY_ERROR
