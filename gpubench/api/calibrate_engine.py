@@ -80,10 +80,7 @@ def _is_unknown(profile: Profile) -> bool:
 
 def _with_figures(profile: Profile, bench: LlamaBench, result: SuiteResult) -> Profile:
     """A device that is neither measured nor listed is known only by what the engine shows."""
-    fastest = max(
-        (t.tok_s * t.model.bytes_per_token() for t in result.tests if t.name in JUDGED),
-        default=0,
-    )
+    fastest = max((test.read_bytes_s for test in result.tests if test.name in JUDGED), default=0)
     least, most = BANDWIDTH_LIMITS
     device = structs.replace(
         profile.device,
@@ -119,8 +116,8 @@ def _outran(result: SuiteResult, target: DecodeTarget) -> str | None:
         return None
     uncached = LEAST_CACHES / 2 * (target.as_device().cache_bytes or suite.UNKNOWN_CACHE_BYTES)
     dense = (test for test in result.tests if test.name.startswith("dense-"))
-    sizes = ((test.tok_s, test.model.bytes_per_token()) for test in dense)
-    gb_s = max((tok_s * size / 1e9 for tok_s, size in sizes if size >= uncached), default=0)
+    large = (test for test in dense if test.model.bytes_per_token() >= uncached)
+    gb_s = max((test.read_bytes_s for test in large), default=0) / 1e9
     if gb_s <= MOST_OVER_READ * target.rated_gb_s:
         return None
     return (

@@ -74,6 +74,11 @@ class EngineTest:
     run: Run
     """The result as `fit` reads one, with that speed."""
 
+    @property
+    def read_bytes_s(self) -> float:
+        """How fast a decode test read its weights."""
+        return self.tok_s * self.model.bytes_per_token()
+
 
 @dataclass(frozen=True, kw_only=True)
 class SuiteResult:
