@@ -21,7 +21,7 @@ TERM_LABELS = {
 }
 _INPUT_LABELS = {
     "read_gb_s": "read bandwidth, GB/s",
-    "one_stream_share": "share of it with one stream a thread",
+    "one_stream_share": "share of it that an engine can reach",
     "memory_gib": "memory, GiB (1.074 GB each)",
     "ram_gib": "RAM, GiB",
     "memory_share": "share of memory for the engine",
