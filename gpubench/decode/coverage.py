@@ -9,6 +9,7 @@ from gpubench.decode import scales
 from gpubench.decode.scenario import Scenario
 from gpubench.decode.target import DecodeTarget
 from gpubench.decode.work import Step
+from gpubench.models.formats import GGML_NAMES
 from gpubench.profile import EngineRun, StepCounts
 
 # All three are assumed.
@@ -37,10 +38,11 @@ class Coverage(NamedTuple):
 
 
 def _new_formats(runs: Sequence[EngineRun], step: StepCounts, quant: str) -> list[str]:
+    """A format of the same size is still new: one build is 40% slower in BF16 than in F16."""
     if any(run.quant == quant for run in runs):
         return []
-    known = {scales.KIN.get(name) for run in runs for name in scales.major_formats(run.step)}
-    new = (name for name in scales.major_formats(step) if scales.KIN.get(name) not in known)
+    known = {GGML_NAMES.get(name, name) for run in runs for name in scales.major_formats(run.step)}
+    new = (name for name in scales.major_formats(step) if GGML_NAMES.get(name, name) not in known)
     return [f"{name} weights" for name in new]
 
 

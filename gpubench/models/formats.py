@@ -46,7 +46,9 @@ _GGML = {
 GGML = {name: block_format(name, weights, size) for name, (_, weights, size) in _GGML.items()}
 GGML_BY_ID = {type_id: GGML[name] for name, (type_id, _, _) in _GGML.items()}
 GGML_BY_ID |= {30: BF16, 39: MXFP4, 40: NVFP4, 43: FP8}
-F32 = GGML["F32"]
+F16, F32 = GGML["F16"], GGML["F32"]
+GGML_NAMES = {"INT4": "Q4_0", "INT8": "Q8_0"}
+"""ggml's names for the formats of gpubench's own kernels."""
 
 _KV_TYPES = {
     **dict.fromkeys(("f16", "fp16", "bf16", "float16", "bfloat16"), BF16),

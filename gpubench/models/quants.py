@@ -7,11 +7,19 @@ from functools import partial
 from gpubench.errors import InputError
 from gpubench.models import mixes
 from gpubench.models.checkpoint import Quantisation, linear_recipe
-from gpubench.models.formats import F32, bitsandbytes_4bit, grouped_int, mlx_affine, scaled, squash
+from gpubench.models.formats import (
+    F16,
+    F32,
+    bitsandbytes_4bit,
+    grouped_int,
+    mlx_affine,
+    scaled,
+    squash,
+)
 from gpubench.models.layout import ROUTER, Layout, Tensor
 from gpubench.ops import BF16, FP8, INT4, INT8, MXFP4, NVFP4, Format
 
-_UNIFORM = {"BF16": BF16, "F16": BF16, "F32": F32, "int8": INT8, "int4": INT4}
+_UNIFORM = {"BF16": BF16, "F16": F16, "F32": F32, "int8": INT8, "int4": INT4}
 _UNIFORM |= {f"MLX-{bits}bit": mlx_affine(bits) for bits in (3, 4, 6, 8)}
 _LINEAR = {
     "FP8": FP8,
@@ -67,7 +75,7 @@ def named_quantisation(name: str, layout: Layout, gguf: bool | None) -> Quantisa
             return Quantisation(name, partial(_uniform, BF16, MXFP4))
         return Quantisation(name, mixes.gguf_recipe("MXFP4_MOE", layout), is_gguf_mix=True)
     if name == "F16" and layout.traits.native_mxfp4 and gguf is not False:
-        return Quantisation(name, partial(_uniform, BF16, MXFP4))
+        return Quantisation(name, partial(_uniform, F16, MXFP4))
     if name in _UNIFORM:
         return Quantisation(name, partial(_uniform, _UNIFORM[name], _UNIFORM[name]))
     if name in _LINEAR:

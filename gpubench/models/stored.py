@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from gpubench.errors import InputError
 from gpubench.models import modules
-from gpubench.models.formats import F32, block_format
+from gpubench.models.formats import F16, F32, block_format
 from gpubench.models.layout import (
     EMBEDDING,
     HEAD,
@@ -39,7 +39,7 @@ _MEMBER = re.compile(
     r"(?:(?<=weight)[._](?:packed|shape|format|g_idx|zero_point|\w*scale\w*|\w*absmax|\w*quant.*))?))?"
 )
 _PACKED = ("qweight", "trellis", "blocks", "weight_packed")
-_UNPACKED = {"BF16": BF16, "F16": BF16, "F32": F32, "F8_E4M3": FP8, "F8_E5M2": FP8}
+_UNPACKED = {"BF16": BF16, "F16": F16, "F32": F32, "F8_E4M3": FP8, "F8_E5M2": FP8}
 _NOT_MULTIPLIED = re.compile(r"norm|conv(1d)?$|conv1d|A_log|bias|ape$|tid2eid|coefs$|[dt]2[dt]$")
 _OUTER = {
     **dict.fromkeys(("embed_tokens", "embeddings", "word_embeddings", "tok_embeddings"), EMBEDDING),

@@ -47,6 +47,31 @@ def test_the_range_narrows_only_for_what_the_runs_cover(fitted, other):
     ).extrapolated
 
 
+@pytest.mark.parametrize(
+    ("ran", "asked", "covered"),
+    [
+        ("F16", "BF16", False),
+        ("BF16", "F16", False),
+        ("IQ4_XS", "MXFP4", False),
+        ("IQ4_NL", "NVFP4", False),
+        ("Q4_0", "int4", True),
+        ("Q8_0", "int8", True),
+    ],
+)
+def test_a_run_covers_its_own_format_and_no_other_of_that_size(fitted, ran, asked, covered):
+    usual = gpubench.predict(DENSE, quant=ran, context=0, backend="cpu", **CPU).tok_s
+    profile = fitted(llama_test(quant=ran, backends="CPU", avg_ts=usual / 4), **CPU)
+    assert gpubench.predict(DENSE, quant=asked, context=0, profile=profile).extrapolated != covered
+
+
+def test_each_16_bit_format_follows_its_own_runs(fitted):
+    speeds = {"F16": 3, "BF16": 1.5}
+    tests = (llama_test(quant=name, backends="CPU", avg_ts=speeds[name]) for name in speeds)
+    profile = fitted(*tests, **CPU)
+    f16, bf16 = (gpubench.predict(DENSE, quant=name, context=0, profile=profile) for name in speeds)
+    assert f16.tok_s > 1.3 * bf16.tok_s
+
+
 def test_an_ordinary_run_does_not_widen_what_published_results_cover(fitted):
     usual = gpubench.predict(DENSE, quant="Q4_0", context=0, gpu=CARD).tok_s
     profile = fitted(llama_test(avg_ts=usual))

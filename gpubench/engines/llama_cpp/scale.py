@@ -16,7 +16,7 @@ from gpubench.engines.llama_cpp.architectures import (
 from gpubench.engines.llama_cpp.nearest import nearest
 from gpubench.engines.llama_cpp.weights import TYPES
 from gpubench.models import Layer, Model
-from gpubench.models.formats import GGML
+from gpubench.models.formats import GGML, GGML_NAMES
 from gpubench.models.layout import EMBEDDING, HEAD, ROUTER, Block, Tensor
 from gpubench.ops import BF16, MXFP4, NVFP4, Format
 
@@ -27,7 +27,6 @@ VOCABULARY_STEP = 256
 
 FORMATS = {name: format for name, format in GGML.items() if name in TYPES}
 FORMATS |= {"BF16": BF16, "MXFP4": MXFP4, "NVFP4": NVFP4}
-_SAME_BYTES = {"INT4": "Q4_0", "INT8": "Q8_0"}
 _STAND_INS = ("F16", "Q8_0", "Q6_K", "Q5_0", "Q4_0", "Q3_K", "Q2_K", "IQ2_XXS", "IQ1_S")
 _NVFP4_BLOCK = 64  # ggml packs four of NVIDIA's blocks into one.
 _LITE_DEPTHS = (26, 27)  # llama.cpp takes a DeepSeek of these depths for V2-Lite.
@@ -67,7 +66,7 @@ class ScaleModel:
         return once + (seconds - once) * self.factor(context, kv_type)
 
 
-def _ggml_format(tensor: Tensor, quant: str) -> Format:
+def _ggml_format(tensor: Tensor) -> Format:
     """Norms, biases and routers are fp32 in every GGUF file."""
     if not tensor.is_matrix or tensor.name == ROUTER:
         return FORMATS["F32"]
@@ -76,7 +75,7 @@ def _ggml_format(tensor: Tensor, quant: str) -> Format:
         return tensor.cols % (_NVFP4_BLOCK if name == "NVFP4" else FORMATS[name].block_weights) == 0
 
     name = tensor.format.name.upper()
-    name = "F16" if name == "BF16" and quant == "F16" else _SAME_BYTES.get(name, name)
+    name = GGML_NAMES.get(name, name)
     if name in FORMATS and fits(name):
         return FORMATS[name]
     choices = (FORMATS[name] for name in _STAND_INS if fits(name))
@@ -94,7 +93,7 @@ def _with_experts(block: Block, count: int) -> Block:
 
 def _as_gguf(model: Model, experts: int) -> Model:
     """All of the text model's layers, in ggml's formats and with that many experts each."""
-    layout = model.layout.stored_as(lambda tensor, _: _ggml_format(tensor, model.quant))
+    layout = model.layout.stored_as(lambda tensor, _: _ggml_format(tensor))
     blocks = tuple(_with_experts(block, experts) for block in layout.blocks)
     layout = replace(layout, blocks=blocks, mtp=(), vision_params=0, vision_bytes=0)
     return Model(model.name, model.quant, layout)
@@ -112,7 +111,7 @@ def _writable(model: Model) -> tuple[Model, list[str]]:
         )
     swaps = {}
     for tensor in model.layout.tensors():
-        written = _ggml_format(tensor, model.quant)
+        written = _ggml_format(tensor)
         if written != FORMATS["F32"] and written.bits != tensor.format.bits:
             swaps[tensor.format.name] = written.name
     notes += [
