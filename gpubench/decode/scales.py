@@ -1,8 +1,8 @@
 """What a fit's scales do to one step.
 
 Each term has a scale. Each weight format that the runs used has a further one, on its share of the
-matmuls, and so have each kind of recurrent state and each half of attention's work. These are the
-variants of a term.
+matmuls, and so have each kind of recurrent state, each half of attention's work, and an MoE's
+routing among the launches. These are the variants of a term.
 """
 
 import math
@@ -26,6 +26,11 @@ STATES = MAMBA, DELTA_NET = "mamba", "delta_net"
 KV_READS, KV_HEADS = "kv_reads", "kv_heads"
 """Attention's time for each byte of the cache, and for each head that uses it. Two cores of a Xeon
 take three times as long for a head with a KV head to itself as for one of eight that share it."""
+KERNELS, ROUTING = "kernels", "routing"
+"""What any layer launches, and the fixed cost of choosing a layer's experts and starting on each.
+That weighs most where experts are narrow, so a scale on their bytes can't stand for it."""
+ROUTING_KERNELS = 10
+"""Assumed: that fixed cost, in launches. The published speeds give 3 on CUDA and 21 on Vulkan."""
 MAJOR_SHARE = 0.2
 """Assumed: a variant with less of a run's work than this can't be timed by it."""
 MOST_OVER_TENSOR = 4
@@ -94,6 +99,8 @@ def variant_shares(step: StepCounts, term: str) -> Shares:
         return {MAMBA if step.mamba_bytes else DELTA_NET: 1}
     if term == "kv":  # In a 16-bit cache, each head does one FLOP for each byte.
         return _shares({KV_READS: step.kv_bytes, KV_HEADS: step.attention_flops})
+    if term == "launches":
+        return _shares({KERNELS: step.kernels, ROUTING: ROUTING_KERNELS * step.moe_layers})
     by_term = {"weights": step.dense_formats, "experts": step.expert_formats}
     by_term |= {"arithmetic": step.format_flops, PREFILL: step.format_flops}
     return _shares(by_term.get(term, {}))
@@ -126,10 +133,10 @@ def applying(step: StepCounts, scales: Mapping[str, float]) -> dict[str, float]:
     """The scales, without those of variants that the step lacks."""
     used = {
         nearest_scale(term, variant, scales)
-        for term in ("weights", "experts", "state", PREFILL)
+        for term in ("weights", "experts", "launches", "state", PREFILL)
         for variant in variant_shares(step, term)
     }
-    unused = {*KIN, *STATES, *(scale_name(PREFILL, name) for name in KIN)} - used
+    unused = {*KIN, *STATES, ROUTING, *(scale_name(PREFILL, name) for name in KIN)} - used
     return {name: scale for name, scale in scales.items() if name not in unused}
 
 

@@ -33,7 +33,9 @@ class Prior(NamedTuple):
     formats: float
     """Of one weight format's factor against the others'."""
     attention: float = 0
-    """The same for attention's reads and heads, which only calibration's models tell apart."""
+    routing: float = 0
+    """The same for attention's reads and heads, and for routing against other launches. Only
+    calibration's models tell these apart."""
 
 
 # Round figures, chosen by leaving models out of the published decode speeds (docs/fitting.md).
@@ -57,6 +59,7 @@ CALIBRATED = Prior(
     shared=0.3,
     formats=0.6,
     attention=1.5,
+    routing=1.2,
 )
 PREFILL = Prior({scales.PREFILL: 0.7}, shared=0, formats=0.3)
 USUAL_MISS, SHARE_OF_MISS = 0.3, 0.5
@@ -110,10 +113,13 @@ def _variants(runs: Sequence[EngineRun], prior: Prior) -> list[tuple[Counter[str
     )
     states = Counter(name for run in runs for name in scales.variant_shares(run.step, "state"))
     halves = Counter({scales.KV_READS: 1, scales.KV_HEADS: USUAL_GROUP})
+    # The scale of `launches` itself stays that of a dense model.
+    launches = Counter({scales.KERNELS: 1, scales.ROUTING: 0})
     sets = [
         (formats, prior.formats),
         (states, prior.terms.get("state", 0)),
         (halves, prior.attention),
+        (launches, prior.routing),
     ]
     return [(counts, spread) for counts, spread in sets if len(counts) > 1 and spread]
 
@@ -193,4 +199,4 @@ def most_probable(
         move = np.linalg.solve(sums[:-1, :-1] + np.eye(len(scores)), sums[:-1, -1] - scores)
         scores += move / max(np.abs(problem.basis @ move).max() / LONGEST_MOVE, 1)
     logs = zip(problem.names, problem.basis @ scores, strict=True)
-    return {name: float(f"{math.exp(log):.4g}") for name, log in logs}
+    return {name: float(f"{math.exp(log):.4g}") for name, log in logs if name != scales.KERNELS}

@@ -3,7 +3,7 @@
 import shlex
 
 from gpubench.api.predict import Prediction
-from gpubench.decode.scales import DELTA_NET, KIN, KV_HEADS, KV_READS, MAMBA, PREFILL
+from gpubench.decode.scales import DELTA_NET, KIN, KV_HEADS, KV_READS, MAMBA, PREFILL, ROUTING
 from gpubench.render.diagnosis import diagnosis_text
 from gpubench.render.output import printable, text_table
 from gpubench.render.speeds import basis, speed
@@ -37,6 +37,7 @@ _VARIANT_LABELS = {
     DELTA_NET: "delta-net state",
     KV_READS: "attention's reads",
     KV_HEADS: "attention's arithmetic",
+    ROUTING: "routing to experts",
 }
 
 

@@ -120,6 +120,21 @@ def _sized(
     return uniform_model(name, shape(min(steps * step, MAX_LAYERS)), type)
 
 
+def decoding_models(formats: Sequence[str], read: int) -> list[Model]:
+    """Those that run at context 0. A token of each reads about `read` bytes."""
+    # A layer of one reads three times the other's experts, which tells routing from reading.
+    narrow = partial(shapes.experts, width=512, top_k=8)
+    wide = partial(shapes.experts, width=3072, top_k=4)
+    return [
+        *(_sized(f"dense-{type}", shapes.dense, type, read) for type in formats),
+        _sized("kernels", shapes.thin, "Q8_0", read),
+        _sized("experts-Q4_K", narrow, "Q4_K", read),
+        _sized("experts-MXFP4", wide, "MXFP4", read),
+        _sized("delta-net", shapes.delta_net, "Q8_0", read, step=4),
+        _sized("mamba", shapes.mamba, "Q8_0", read, step=4),
+    ]
+
+
 def time_step(bench: LlamaBench, timeout_s: float = HUNG_S) -> Timing:
     """Time a model with almost no work in it. Its `untimed_s` is llama-bench's start-up."""
     with bench.written(uniform_model("step", shapes.dense(1, hidden=128), "Q8_0")) as file:
@@ -212,15 +227,7 @@ class _Suite:
         if read < uncached / 2:
             self.notes.append(cached_note(read, self.cache_bytes))
         tokens = tokens_in(TIMED_SHARE * slot_s, 1 / (read * token_s))
-        coarse = partial(shapes.experts, width=2048, top_k=4)
-        decoding = [
-            *(_sized(f"dense-{type}", shapes.dense, type, read) for type in self.plan.formats),
-            _sized("kernels", shapes.thin, "Q8_0", read),
-            _sized("experts-Q4_K", shapes.experts, "Q4_K", read),
-            _sized("experts-MXFP4", coarse, "MXFP4", read),
-            _sized("delta-net", shapes.delta_net, "Q8_0", read, step=4),
-            _sized("mamba", shapes.mamba, "Q8_0", read, step=4),
-        ]
+        decoding = decoding_models(self.plan.formats, read)
         self.tests = [_Test(model.name, model, tokens) for model in decoding]
         attending: list[Callable[[int, float], None]] = [
             partial(self.add_attention, group) for group in GROUPS
