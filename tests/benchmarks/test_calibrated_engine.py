@@ -16,11 +16,13 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -44,7 +46,7 @@ pytestmark = pytest.mark.skipif(
 
 MOST_PREDICT_ERROR, MOST_REPLAY_ERROR = 0.10, 0.08
 MOST_SECONDS, MOST_DISK_BYTES = 180, 4e9
-TIMED_S = 4
+TIMED_S = 5
 
 
 class Case(NamedTuple):
@@ -87,25 +89,36 @@ def no_default_profile(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
 
 
-def llama_bench(case, expected_tok_s):
-    """Run as a user would, and not through the code that is being scored."""
+def read_in_whole():
+    """The flags that read a file straight into memory, which llama.cpp has renamed.
+
+    Mapped, an expert's first use is slow on a virtual machine: an MoE began at a quarter of its
+    speed, and took 50 tokens to reach it. Direct reads also keep a second copy out of the cache.
+    """
+    usage = subprocess.run([LLAMA_BENCH, "-h"], capture_output=True, text=True).stdout
+    return ["-lm", "dio"] if "--load-mode" in usage else ["-mmp", 0, "-dio", 1]
+
+
+@contextmanager
+def between_two_runs(case, expected_tok_s):
+    """The speeds of the whole file before and after the block, from llama-bench alone.
+
+    It loads the file once, and is stopped in the delay between its two tests.
+    """
     wanted = max(round(TIMED_S * expected_tok_s), 3)
-    tokens = min(wanted, 32)
-    test = [
-        "-p",
-        0,
-        "-n",
-        tokens,
-        "-d",
-        case.context,
-        "-r",
-        1 if case.context else wanted // tokens,
-    ]
-    where = ["-ngl", 0, "-dev", "none", "-t", len(choose_cpus()), "-fa", 1]
-    command = [LLAMA_BENCH, "-m", case.path, "-o", "json", *map(str, where + test)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)[0]["avg_ts"]
+    tokens, speeds = min(wanted, 32), []
+    tests = ["-p", 0, "-n", f"{tokens},{tokens}", "-d", case.context, "-r", wanted // tokens]
+    where = ["-ngl", 0, "-dev", "none", "-t", len(choose_cpus()), "-fa", 1, *read_in_whole()]
+    command = [LLAMA_BENCH, "-m", case.path, "-o", "jsonl", "--delay", 1, *where, *tests]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as child:
+        try:
+            speeds.append(json.loads(child.stdout.readline())["avg_ts"])
+            child.send_signal(signal.SIGSTOP)
+            yield speeds
+            child.send_signal(signal.SIGCONT)
+            speeds.append(json.loads(child.stdout.readline())["avg_ts"])
+        finally:
+            child.kill()
 
 
 def predicted(case, profile):
@@ -119,7 +132,9 @@ def test_the_file_is_there(case):
         model = models.load(case.model, quant=case.quant, gguf=True)
         write_gguf(full_size(model).model, part := case.path.with_suffix(".part"))
         part.rename(case.path)
-    os.sync()  # Otherwise the write-back competes with the first timings.
+    with case.path.open("rb") as file:  # Otherwise the write-back competes with the first timings.
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def test_calibrate_keeps_its_limits(rounds):
@@ -143,13 +158,15 @@ def test_calibrate_keeps_its_limits(rounds):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_replay_between_two_runs_of_the_file(rounds, case):
     profile = max(rounds.glob("*.json"))
-    # A run that loads a large file from the disk is slower than the next, so it isn't scored.
-    cold = llama_bench(case, expected_tok_s=0)
-    first = llama_bench(case, cold)
-    replay = gpubench.replay(
-        case.path, device="cpu", context=case.context, engine="llama.cpp", llama_bench=LLAMA_BENCH
-    )
-    timing = {"real": [first, llama_bench(case, first)], "replay": replay.tok_s}
+    with between_two_runs(case, predicted(case, profile)) as real:
+        replay = gpubench.replay(
+            case.path,
+            device="cpu",
+            context=case.context,
+            engine="llama.cpp",
+            llama_bench=LLAMA_BENCH,
+        )
+    timing = {"real": real, "replay": replay.tok_s}
     with (rounds / "timings.jsonl").open("a") as log:
         print(json.dumps({"case": case, "profile": profile.name} | timing), file=log)
     assert replay.build.backend == "cpu"
