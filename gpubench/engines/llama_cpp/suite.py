@@ -50,8 +50,8 @@ class Plan(NamedTuple):
     """Each has a dense model of its own."""
 
 
-QUICK = Plan(60, 3, ("F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "MXFP4"))
-FULL = Plan(180, 6, (*QUICK.formats, "BF16", "Q5_0", "Q5_K", "Q3_K", "Q2_K", "IQ4_XS"))
+QUICK = Plan(60, 3, ("F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "MXFP4", "BF16"))
+FULL = Plan(180, 6, (*QUICK.formats, "Q5_0", "Q5_K", "Q3_K", "Q2_K", "IQ4_XS"))
 
 
 @dataclass(frozen=True, kw_only=True)
