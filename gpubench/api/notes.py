@@ -10,6 +10,7 @@ from gpubench.decode.estimator import Estimate, estimate
 from gpubench.decode.passes import DISK_GB_S
 from gpubench.decode.scenario import Speculation
 from gpubench.profile import registry
+from gpubench.profile.cautions import flag_sentences
 from gpubench.profile.trust import UNPROVEN, distrust
 
 CHECKPOINT_ONLY = ("AWQ", "GPTQ", "FP8", "W4A16", "W8A16")
@@ -141,10 +142,8 @@ def _profile(result: Estimate) -> list[str]:
     if target.profile and (doubt := distrust(target.profile)):
         lines.append(doubt)
     elif read and read.flags:
-        lines.append(
-            f"The profile's read bandwidth may be off: it is flagged {', '.join(read.flags)}. "
-            "Run `gpubench calibrate` again when the device is idle."
-        )
+        advice = "The profile's read bandwidth may be off; `gpubench calibrate` measures it again."
+        lines.append(" ".join([advice, *flag_sentences(read)]))
     if result.source == "measured" and chip_of(target.as_device()).unproven_kernels:
         lines.append(UNPROVEN)
     if read and read.gb_s > target.rated_gb_s:

@@ -18,13 +18,7 @@ from gpubench.measure.tokens import KINDS, Token
 from gpubench.models import Model
 from gpubench.ops import KERNEL_FORMATS, Attention, Experts, Gemv, Operation
 from gpubench.profile import Device, Measurement, Profile, registry, store
-
-CAUTIONS = {
-    "shared": "Another process was using the device.",
-    "throttled": "The device was throttled during the run.",
-    "unsettled": "The timings varied a lot. Measure again when the machine is idle.",
-    "warm": "Some weights may have stayed in the cache.",
-}
+from gpubench.profile.cautions import flag_sentences
 
 
 def _describes(profile: Profile, device: Device) -> bool:
@@ -63,7 +57,7 @@ def _notes(operations: list[Operation], timed: Measurement) -> list[str]:
     formats |= {op.down_format for op in weighty if isinstance(op, Experts)}
     if others := sorted(f.name for f in formats if f not in KERNEL_FORMATS.values()):
         notes.append(f"{', '.join(others)} ran in gpubench's nearest format, at the same size.")
-    return notes + [CAUTIONS[flag] for flag in timed.flags if flag in CAUTIONS]
+    return notes + flag_sentences(timed)
 
 
 def _kinds(

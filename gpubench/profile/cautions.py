@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from gpubench.profile import registry
 from gpubench.profile.registry import Role
-from gpubench.profile.schema import Profile
+from gpubench.profile.schema import Measurement, Profile
 
 DRIFT = "drift"
 DRIFT_RATIO = 1.15  # assumed: more than a matmul on weights that are not cached can gain on a read
@@ -19,6 +19,17 @@ _MESSAGES = {
     "unsettled": "{} measurements are uncertain by more than 1%. A quieter machine gives steadier "
     "figures.",
 }
+_OF_ONE_MEASUREMENT = {
+    "shared": "Another process was using the device.",
+    "above_pin_rate": "It exceeded the memory's theoretical bandwidth.",
+    "throttled": "The device was throttled during the run.",
+    "unsettled": "The timings varied a lot. Measure again when the machine is idle.",
+    "warm": "Some of the data may have stayed in the cache.",
+}
+
+
+def flag_sentences(measurement: Measurement) -> list[str]:
+    return [_OF_ONE_MEASUREMENT[flag] for flag in measurement.flags if flag in _OF_ONE_MEASUREMENT]
 
 
 class Caution(Struct, frozen=True):

@@ -160,6 +160,15 @@ def test_a_run_is_distrusted_when_most_of_it_was_disturbed(fields, cause):
     assert cause in distrust(disturbed(100))
 
 
+@pytest.mark.parametrize(("flag", "words"), [("unsettled", "timings varied"), ("warm", "cache")])
+def test_a_prediction_says_in_words_why_the_read_may_be_off(flag, words):
+    good = measured("listed")
+    rows = (replace(r, flags=(flag,)) if r.name == "memory/read" else r for r in good.measurements)
+    notes = gpubench.predict("qwen3-8b", profile=replace(good, measurements=tuple(rows))).notes
+    (note,) = (note for note in notes if "read bandwidth may be off" in note)
+    assert words in note and flag not in note
+
+
 def test_a_run_is_distrusted_when_matmuls_far_outrun_the_read():
     assert distrust(measured("cpu", read=0.8)) is None
     assert "speed changed" in distrust(measured("cpu", read=0.5))
