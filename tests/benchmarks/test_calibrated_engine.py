@@ -173,8 +173,8 @@ def test_replay_between_two_runs_of_the_file(rounds, case):
 
 
 def test_the_median_errors(rounds):
-    """A round's prediction and replay are held against that round's two runs. A shared machine's
-    drift is as large as the targets, so those apply to each file's mean over the rounds."""
+    """A round's prediction and replay are held against that round's two runs, as a user has only
+    one of each. A file's mean over the rounds shows what is left without the machine's drift."""
     timings = [json.loads(line) for line in (rounds / "timings.jsonl").read_text().splitlines()]
     lines, errors = [], defaultdict(list)
     timed = dict.fromkeys(Case(*each["case"]) for each in timings)
@@ -187,8 +187,8 @@ def test_the_median_errors(rounds):
             errors["the same run again"].append(max(each["real"]) / min(each["real"]) - 1)
         for name in ("predict", "replay"):
             ratios = [each[name] / geometric_mean(each["real"]) for each in own]
-            errors[f"{name}, one round"] += [abs(ratio - 1) for ratio in ratios]
-            errors[name].append(abs(geometric_mean(ratios) - 1))
+            errors[name] += [abs(ratio - 1) for ratio in ratios]
+            errors[f"{name}, mean of the rounds"].append(abs(geometric_mean(ratios) - 1))
             line.append(" ".join(f"{ratio - 1:+4.0%}" for ratio in ratios))
         lines.append(line)
     print("\n" + text_table(["file", "tok/s", "spread", "predict", "replay"], lines, "<>>>>"))
