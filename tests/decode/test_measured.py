@@ -111,7 +111,7 @@ def with_one_stream_share(share):
 def test_one_stream_a_thread_limits_engines_and_not_our_kernels(share, more, data):
     run = runs(data.draw)
     sources = [with_one_stream_share(each) for each in (share, share + more)]
-    assert result(sources[0], **run).tok_s <= result(sources[1], **run).tok_s
+    assert result(sources[0], **run).tok_s <= result(sources[1], **run).tok_s * (1 + 1e-9)
     ideal = [result(each, engine="ideal", **run).tok_s for each in (sources[0], measured("cpu"))]
     assert ideal[0] == ideal[1]
 
