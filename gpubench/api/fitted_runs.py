@@ -71,8 +71,8 @@ def poor_fits(runs: list[FittedRun]) -> list[str]:
 def set_aside(before: Iterable[EngineFit], after: Iterable[EngineFit]) -> list[str]:
     counted = {run.id for fit in before for run in fit.runs}
     return [
-        f"Runs of another {fit.engine} build no longer count. "
-        f"The profile keeps {count} more as `set_aside`."
+        f"Runs of another {fit.engine} build no longer count: "
+        f"{count} moved to `set_aside` in the profile."
         for fit in after
         if (count := sum(run.id in counted for run in fit.set_aside))
     ]

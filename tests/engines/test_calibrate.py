@@ -63,7 +63,7 @@ def test_a_build_replaces_its_own_runs_and_sets_another_builds_aside(cli, fake, 
     assert first["diagnosis"] is None and first["factors"][0]["source"] == "fitted"
     cli(*ENGINE, fake.behaving(bytes_s=1e10))
     assert (len(default_fits()[0].runs), default_fits()[0].set_aside) == (len(first["runs"]), ())
-    said = f"build no longer count. The profile keeps {len(first['runs'])} more"
+    said = f"build no longer count: {len(first['runs'])} moved to `set_aside`"
     assert said in cli(*ENGINE, fake.behaving(build=7001)).out
     (fit,) = default_fits()
     assert {run.build.number for run in fit.runs} == {7001}
